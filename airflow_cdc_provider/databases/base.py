@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 #: About how much one batch holds. A few are alive at once, which is all the memory a load needs.
 BATCH_BYTES = 4 << 20
+_COLUMN_BYTES = 128 << 10
 # The kinds of value that have positions.
 _POSITIONS = {*INSTANTS, *NUMBERS, Kind.VERSION}
 
@@ -33,6 +34,11 @@ class Select:
     columns: tuple[Column, ...]
     #: Columns of the result to sort by, where the reader needs an order.
     order: tuple[str, ...] = ()
+
+    @property
+    def batch_bytes(self) -> int:
+        """A batch of few columns is smaller, so that it stays in the cache and the target starts sooner."""
+        return min(BATCH_BYTES, _COLUMN_BYTES * max(len(self.columns), 8))
 
 
 class Database(Session):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 #: Well below the smallest max_allowed_packet in common use, which is 4 MB.
 _STATEMENT_BYTES = 1 << 20
+_PART_ROWS = 1000
 _LOOSE = (Kind.TEXT, Kind.BINARY, Kind.JSON)
 
 
@@ -37,12 +37,24 @@ def read(db: MySql, select: Select) -> Iterator[pa.RecordBatch]:
     line = "CONCAT_WS(_binary',', " + ", ".join([*fields, r"_binary'\n'"]) + ")"
     outputs = [line, *(_printed(f"q.{db.quote(c.name)}", c.type) for c in loose)]
     order = f" ORDER BY {db.name_list(select.order, 'q')}" if select.order else ""
+    types = [pa.binary(), *(wire_type(column.type) for column in loose)]
     with db.streaming(f"SELECT {', '.join(outputs)} FROM ({select.sql}) q{order}") as cursor:
-        for rows in chunks(cursor):
-            arrays = _unpacked(b"".join(map(itemgetter(0), rows)), packed) if packed else {}
-            for at, column in enumerate(loose, 1):
-                arrays[column.name] = pa.array(list(map(itemgetter(at), rows)), wire_type(column.type))
+        for lines, *texts in _fetched(cursor, types, select.batch_bytes):
+            arrays = _unpacked(lines.buffers()[2][: lines.total_values_length], packed) if packed else {}
+            arrays.update(zip(names_of(loose), texts, strict=True))
             yield pa.RecordBatch.from_arrays([arrays[c.name] for c in select.columns], names_of(select.columns))
+
+
+def _fetched(cursor: Any, types: Sequence[pa.DataType], batch_bytes: int) -> Iterator[list[pa.Array]]:
+    """The columns of each batch. Rows go into Arrow a few at a time, while their objects are in the cache."""
+    row = pa.struct((str(at), type_) for at, type_ in enumerate(types))
+    parts = (pa.array(rows, row) for rows in chunks(cursor, _PART_ROWS))
+    for first in parts:
+        held, size = [first], first.nbytes
+        while size < batch_bytes and (part := next(parts, None)):
+            held.append(part)
+            size += part.nbytes
+        yield pa.concat_arrays(held).flatten()
 
 
 def _printed(sql: str, type_: Type) -> str:
@@ -55,7 +67,7 @@ def _printed(sql: str, type_: Type) -> str:
     return f"CONCAT({sql})" if type_.native.startswith(("set", "uuid")) else sql
 
 
-def _unpacked(lines: bytes, columns: Sequence[Column]) -> dict[str, pa.Array]:
+def _unpacked(lines: pa.Buffer, columns: Sequence[Column]) -> dict[str, pa.Array]:
     names = [str(at) for at in range(len(columns) + 1)]
 
     def parsed(arrow: Callable[[Type], pa.DataType]) -> pa.Table:
@@ -64,7 +76,7 @@ def _unpacked(lines: bytes, columns: Sequence[Column]) -> dict[str, pa.Array]:
             column_types=types, include_columns=names[:-1], null_values=[""], strings_can_be_null=True
         )
         read = csv.ReadOptions(column_names=names, block_size=len(lines) + 1, use_threads=False)
-        return csv.read_csv(pa.py_buffer(lines), read, convert_options=options)
+        return csv.read_csv(lines, read, convert_options=options)
 
     try:
         table = parsed(_proper)

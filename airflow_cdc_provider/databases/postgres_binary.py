@@ -5,6 +5,7 @@ A row is a count of fields, and then each field's length and bytes. A NULL has t
 
 import contextlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def row_bounds(block: bytearray, lengths: Sequence[int]) -> tuple[np.ndarray, np
 
     :param lengths: those of the block's messages, each of which is a row, after the header or before the trailer
     """
-    edges = np.cumsum([0, *lengths], dtype=np.int64)
+    edges = np.fromiter(chain([0], lengths), np.int64, len(lengths) + 1).cumsum()
     edges[0] = len(HEADER) if block.startswith(HEADER) else 0
     edges = edges[: len(edges) - (block[edges[-2] :] == TRAILER)]
     return edges[:-1] + 2, edges[1:]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 from psycopg.pq import ExecStatus
 
-from airflow_cdc_provider.databases.base import BATCH_BYTES, Select
+from airflow_cdc_provider.databases.base import Select
 from airflow_cdc_provider.databases.types import Column, names_of
 
 if TYPE_CHECKING:
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 # Small enough to fit the socket's buffer, so that both servers work while we gather the next block.
 _PIPE_BYTES = 128 << 10
 _GATHER_SECONDS = 0.0005
-# A batch of few columns is smaller, so that it stays in the cache and the target starts sooner.
-_COLUMN_BYTES = 128 << 10
 
 
 def copy_out(db: Postgres, sql: str, options: str, size: int) -> Generator[tuple[bytearray, list[int]]]:
@@ -95,8 +93,9 @@ def copy_out(db: Postgres, sql: str, options: str, size: int) -> Generator[tuple
 def read(db: Postgres, select: Select) -> Iterator[pa.RecordBatch]:
     from airflow_cdc_provider.databases.postgres_binary import decode, reading
 
-    size = min(BATCH_BYTES, _COLUMN_BYTES * max(len(select.columns), 8))
-    with contextlib.closing(copy_out(db, db.select_sql(select, reading), "FORMAT binary", size)) as blocks:
+    with contextlib.closing(
+        copy_out(db, db.select_sql(select, reading), "FORMAT binary", select.batch_bytes)
+    ) as blocks:
         for block, lengths in blocks:
             if (batch := decode(block, lengths, select.columns)).num_rows:
                 yield batch

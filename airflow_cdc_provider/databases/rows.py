@@ -12,13 +12,12 @@ from airflow_cdc_provider.databases.types import Column, names_of
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_MOST_ROWS = 10_000
 #: Few at a time, since large rows may follow small ones.
 _FETCH_ROWS = 256
 _VALUE_BYTES = 40
 
 
-def chunks(cursor: Any) -> Iterator[Sequence[Any]]:
+def chunks(cursor: Any, most_rows: int = 10_000) -> Iterator[Sequence[Any]]:
     """Fetch lists of rows that hold about ``BATCH_BYTES``, going by a sample."""
     count, held = 1, 0
     chunk: list[Any] = []
@@ -28,7 +27,7 @@ def chunks(cursor: Any) -> Iterator[Sequence[Any]]:
         size = sum(_VALUE_BYTES + (len(v) if isinstance(v, str | bytes) else 0) for row in sample for v in row)
         held += size * len(rows) // len(sample)
         count = max(1, min(count * 4, _FETCH_ROWS, BATCH_BYTES * len(sample) // size))
-        if held >= BATCH_BYTES or len(chunk) >= _MOST_ROWS:
+        if held >= BATCH_BYTES or len(chunk) >= most_rows:
             yield chunk
             chunk, held = [], 0
     if chunk:
