@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from airflow_cdc_provider.errors import CancelledError
 
@@ -19,34 +19,47 @@ log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 10.0
 
+T = TypeVar("T")
 
-def write_behind(batches: Iterable[pa.RecordBatch], write: Callable[[Iterator[pa.RecordBatch]], None]) -> None:
-    """Run ``write`` in another thread, so that each batch is written while the next is read."""
-    slot: queue.Queue[pa.RecordBatch | Exception | None] = queue.Queue(1)
 
-    def handed_over() -> Iterator[pa.RecordBatch]:
-        while (item := slot.get()) is not None:
+class Channel(Generic[T]):
+    """Items for another thread. They end with the scope, and with an error if that does."""
+
+    def __init__(self) -> None:
+        self._items: queue.SimpleQueue[T | Exception | None] = queue.SimpleQueue()
+        self.put = self._items.put
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.put(CancelledError("The read failed.") if kind else None)
+
+    def __iter__(self) -> Iterator[T]:
+        while (item := self._items.get()) is not None:
             if isinstance(item, Exception):
                 raise item
             yield item
 
-    def hand_over(item: pa.RecordBatch | Exception | None) -> bool:
-        """False if the writer has failed, and so takes no more."""
-        while not writer.done():
-            with contextlib.suppress(queue.Full):
-                slot.put(item, timeout=0.05)
-                return True
-        return False
 
-    with ThreadPoolExecutor(1) as thread:
-        writer = thread.submit(write, handed_over())
-        try:
-            all(map(hand_over, batches))
-        except BaseException:
-            hand_over(CancelledError("The read failed."))
-            raise
-        hand_over(None)
-        writer.result()
+def write_behind(batches: Iterable[pa.RecordBatch], write: Callable[[Iterator[pa.RecordBatch]], None]) -> None:
+    """Run ``write`` in another thread, so that each batch is written while the next is read."""
+    channel, room = Channel["pa.RecordBatch"](), threading.Semaphore()
+
+    def taken() -> Iterator[pa.RecordBatch]:
+        for batch in channel:
+            room.release()
+            yield batch
+
+    with ThreadPoolExecutor(1) as thread, channel:
+        writer = thread.submit(write, taken())
+        writer.add_done_callback(lambda _: room.release())
+        for batch in batches:
+            room.acquire()
+            if writer.done():
+                break
+            channel.put(batch)
+    writer.result()
 
 
 def sliced(batches: Iterable[pa.RecordBatch], most_rows: int | None) -> Generator[pa.RecordBatch]:

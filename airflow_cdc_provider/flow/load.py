@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from functools import partial
 
 from airflow_cdc_provider.databases.base import Select
 from airflow_cdc_provider.errors import CdcError, ConflictError, DatabaseError, PositionGoneError
@@ -117,24 +118,19 @@ class Load(Planning):
             keep = self.destination.keep_staged_files
             self._staging = Staging(root, target, self.airflow_run, (plan, self.needs, columns), keep=keep)
         with self._staging or contextlib.nullcontext() as staging, Transfer(self) as transfer:
-            if not (staging and staging.manifest):
-                extract = transfer.enter_context(self.source.extract(plan, self.needs))
-                if extract.stream is None and target.exists:
-                    checkpoint = extract.finish()
-                    transfer.close()
-                    with self._committing():
-                        return self._save(extract, None, checkpoint, Counts())
-                stream = extract.stream or Stream(columns, ())
-                if isinstance(stream.rows, Select):
-                    transfer.progress.expected = stream.rows.db.estimate(stream.rows)
-                stream = transfer.transformed(stream)
-                if not staging:
-                    return self._move(transfer, extract, stream)
-                staging.write(extract, stream, transfer.batches(stream), lambda: transfer.progress.rows)
-                transfer.close()
-            stream, extract, read = staging.staged()
-            transfer.count(read)
-            return self._move(transfer, extract, stream)
+            move = partial(self._move, transfer)
+            if staging and staging.manifest:
+                return staging.resume(transfer, move)
+            extract = transfer.enter_context(self.source.extract(plan, self.needs))
+            if extract.stream is None and target.exists:
+                checkpoint = transfer.finish(extract)
+                with self._committing():
+                    return self._save(extract, None, checkpoint, Counts())
+            stream = extract.stream or Stream(columns, ())
+            if isinstance(stream.rows, Select):
+                transfer.progress.expected = stream.rows.db.estimate(stream.rows)
+            stream = transfer.transformed(stream)
+            return staging.pass_through(transfer, extract, stream, move) if staging else move(extract, stream)
 
     def _move(self, transfer: Transfer, extract: Extract, stream: Stream) -> Result:
         """A new table is filled directly, if nothing has to be checked or worked out first. Others need a stage."""

@@ -13,12 +13,16 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from airflow_cdc_provider.databases.types import columns_from
+from airflow_cdc_provider.databases.types import Column, columns_from
 from airflow_cdc_provider.errors import CdcError, ConflictError, StagingError
-from airflow_cdc_provider.flow.batches import write_behind
+from airflow_cdc_provider.flow.batches import Channel, write_behind
 from airflow_cdc_provider.flow.target import Target
+from airflow_cdc_provider.flow.transfer import Transfer
 from airflow_cdc_provider.sources.base import Extract, fingerprint
 from airflow_cdc_provider.sources.stream import Stream
 from airflow_cdc_provider.state.runs import Run
@@ -36,6 +40,15 @@ ORPHANED_SECONDS = 7 * 24 * 3600
 _NOTE = re.compile(
     r"(?P<directory>\w+-[0-9a-f]{16})\.(?P<name>v(?P<version>\d+)-(?P<started>\d+)-(?P<task>[0-9a-f]{16})-[0-9a-f]{8})"
 )
+
+T = TypeVar("T")
+#: Loads a stream into the target, and commits.
+Move = Callable[[Extract, Stream], T]
+
+
+def _is_final(error: BaseException | None) -> bool:
+    """A retry of the task can use whole files, unless they have lost a race or are at fault themselves."""
+    return isinstance(error, ConflictError) or (isinstance(error, CdcError) and not error.retryable)
 
 
 class Staging:
@@ -75,8 +88,6 @@ class Staging:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A retry of the task can use whole files, unless they have lost a race or are at fault themselves.
-        useless = isinstance(error, ConflictError) or (isinstance(error, CdcError) and not error.retryable)
         try:
             if error is None:
                 for folder in self._pending():
@@ -88,7 +99,7 @@ class Staging:
                         # Whether files that were to be kept were committed, only their own state tells.
                         keep = bool(self._note(folder["directory"], name).read_text())
                         self._settle(name, folder["directory"], keep=keep)
-            elif self.name and (useless or not self.manifest):
+            elif self.name and (_is_final(error) or not self.manifest):
                 self._settle(self.name, keep=False)
         except Exception as failure:
             log.warning("Staged files could not be removed (%s). The next run removes them.", type(failure).__name__)
@@ -98,44 +109,65 @@ class Staging:
         """The folder that outlives the commit. The state names it, so that no sweep takes it for litter."""
         return self.name if self.keep else None
 
-    def write(
-        self, extract: Extract, stream: Stream, batches: Iterable[pa.RecordBatch], read: Callable[[], int]
-    ) -> None:
-        """Stage a stream's batches, and with them the checkpoint that they lead to.
+    def resume(self, transfer: Transfer, move: Move[T]) -> T:
+        """Load the complete files of an earlier try."""
+        manifest = self.manifest
+        stream = self._stream(columns_from(manifest["columns"]), manifest["files"])
+        transfer.count(manifest["read"])
+        return move(Extract(stream, lambda: manifest["checkpoint"], **manifest["extract"]), stream)
 
-        :param read: gives the number of rows that were read from the source
+    def pass_through(self, transfer: Transfer, extract: Extract, stream: Stream, move: Move[T]) -> T:
+        """Write the stream into files, and load those.
+
+        Another thread loads the whole files while the next are written. Its stream ends only with the manifest,
+        so nothing is applied before. The source never waits for it, and is read to the end even if it fails.
         """
         from airflow_cdc_provider.flow.staging_files import write_files, write_manifest
 
         self.name = f"v{self.target.state.version}-{int(time.time())}-{self.task}-{uuid.uuid4().hex[:8]}"
-        folder = self.directory / self.name
-        with self._guarded():
+        folder, whole = self.directory / self.name, Channel[dict[str, Any]]()
+        files: list[dict[str, Any]] = []
+        staged = self._stream(stream.columns, whole)
+        load = partial(move, replace(extract, stream=staged, finish=lambda: self.manifest["checkpoint"]), staged)
+        loading: Future[T] | None = None
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            nonlocal loading
+            for batch in transfer.batches(stream):
+                if files and not loading and self.target.db.threaded:
+                    loading = thread.submit(load)
+                if loading and loading.done() and _is_final(loading.exception()):
+                    loading.result()
+                yield batch
+
+        def write(given: Iterable[pa.RecordBatch]) -> None:
+            for file in write_files(folder, stream.columns, given):
+                files.append(file)
+                whole.put(file)
+
+        with self._guarded(), ThreadPoolExecutor(1) as thread, whole:
             (self.root / "pending").mkdir(parents=True, exist_ok=True)
             self._note(self.directory.name, self.name).write_text("keep" * self.keep)
             folder.mkdir(parents=True, exist_ok=True)
-            files: list[dict[str, Any]] = []
-            write_behind(batches, lambda given: files.extend(write_files(folder, stream.columns, given)))
+            write_behind(batches(), write)
             flags = {name: value for name, value in vars(extract).items() if name not in ("stream", "finish")}
-            facts = {"request": self.request, "read": read(), "extract": flags, "checkpoint": extract.finish()}
-            self.manifest = write_manifest(folder, stream.columns, files=files, **facts)
+            facts = {"read": transfer.progress.rows, "extract": flags, "checkpoint": transfer.finish(extract)}
+            self.manifest = write_manifest(folder, stream.columns, files=files, request=self.request, **facts)
+        return loading.result() if loading else load()
 
-    def staged(self) -> tuple[Stream, Extract, int]:
-        """The staged rows, their extract in place of the source's, and how many rows were read for them."""
+    def _stream(self, columns: tuple[Column, ...], files: Iterable[dict[str, Any]]) -> Stream:
         from airflow_cdc_provider.flow.staging_files import DamagedError, read_files
-
-        manifest = self.manifest
 
         def batches() -> Iterator[pa.RecordBatch]:
             try:
-                yield from read_files(self.directory / self.name, manifest)
+                yield from read_files(self.directory / self.name, files)
             except DamagedError as error:
                 # The winner of a race removes the loser's files. Either way the remedy is to read again.
                 message = f"The staged file {error} is missing or damaged. Nothing was written. Run the task again."
                 log.warning(message)
                 raise ConflictError(message) from error
 
-        stream = Stream(columns_from(manifest["columns"]), batches())
-        return stream, Extract(stream, lambda: manifest["checkpoint"], **manifest["extract"]), manifest["read"]
+        return Stream(columns, batches())
 
     def _pending(self) -> list[re.Match[str]]:
         notes = self.root / "pending"

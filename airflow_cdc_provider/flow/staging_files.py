@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -14,8 +14,9 @@ from airflow_cdc_provider.databases.types import Column, Kind, names_of
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-#: How much Arrow data goes into one file.
-FILE_BYTES = 256 << 20
+#: The least and most Arrow data in a file. Files grow with the load, so that the target can start early.
+FIRST_FILE_BYTES, FILE_BYTES = 2 << 20, 256 << 20
+_INT64_DIGITS = 18
 # Zoned times that come as text stay so, since Parquet would drop each row's own offset.
 _TYPED = (Kind.DECIMAL, Kind.DATE, Kind.TIME, Kind.TIMESTAMP)
 
@@ -24,21 +25,39 @@ class DamagedError(Exception):
     """A file is not what the manifest says."""
 
 
-def write_files(folder: Any, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> list[dict[str, Any]]:
-    """Return each file's name, rows and size. A column's type may differ between files, but not within one."""
-    files: list[dict[str, Any]] = []
+def write_files(folder: Any, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    """Yield each file's name, rows and size, once it is whole. A column's type may differ between files."""
+    numbers, written = count(), 0
     for schema, alike in groupby((_stored(batch, columns) for batch in batches), lambda batch: batch.schema):
         for first in alike:
-            path, rows, size = folder / f"part-{len(files):05}.parquet", 0, 0
-            options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-            with path.open("wb") as file, pq.ParquetWriter(file, schema, **options) as writer:
+            path, rows = folder / f"part-{next(numbers):05}.parquet", 0
+            full = written + min(max(written // 3, FIRST_FILE_BYTES), FILE_BYTES)
+            with path.open("wb") as file, _writer(file, schema) as writer:
                 for batch in chain([first], alike):
                     writer.write_batch(batch)
-                    rows, size = rows + batch.num_rows, size + batch.nbytes
-                    if size >= FILE_BYTES:
+                    rows, written = rows + batch.num_rows, written + batch.nbytes
+                    if written >= full:
                         break
-            files.append({"name": path.name, "rows": rows, "bytes": path.stat().st_size})
-    return files
+            yield {"name": path.name, "rows": rows, "bytes": path.stat().st_size}
+
+
+def _writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
+    """Whole numbers are stored as differences, which is smaller and quicker than compressing them."""
+
+    def is_whole(type_: pa.DataType) -> bool:
+        short = pa.types.is_decimal128(type_) and type_.precision <= _INT64_DIGITS
+        return short or pa.types.is_integer(type_) or pa.types.is_temporal(type_)
+
+    return pq.ParquetWriter(
+        file,
+        schema,
+        column_encoding={field.name: "DELTA_BINARY_PACKED" for field in schema if is_whole(field.type)},
+        compression={field.name: "snappy" for field in schema if not is_whole(field.type)},
+        store_decimal_as_integer=True,
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
 
 
 def _stored(batch: pa.RecordBatch, columns: Sequence[Column]) -> pa.RecordBatch:
@@ -68,9 +87,9 @@ def read_manifest(folder: Any) -> dict[str, Any] | None:
         return None
 
 
-def read_files(folder: Any, manifest: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
+def read_files(folder: Any, files: Iterable[Mapping[str, Any]]) -> Iterator[pa.RecordBatch]:
     """The batches as they were written: each is a row group."""
-    for listed in manifest["files"]:
+    for listed in files:
         try:
             with (folder / listed["name"]).open("rb") as file:
                 parquet = pq.ParquetFile(file, page_checksum_verification=True)

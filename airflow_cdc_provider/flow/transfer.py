@@ -73,18 +73,18 @@ class Transfer(contextlib.ExitStack):
         self.write(stream, stage, pairs, key)
         return stage
 
+    def finish(self, extract: Extract) -> Checkpoint | None:
+        """Get the new checkpoint and let go of the source."""
+        checkpoint = extract.finish()
+        self.close()
+        return checkpoint
+
     @contextlib.contextmanager
     def finishing(self, extract: Extract) -> Iterator[Callable[[], Checkpoint | None]]:
-        """Get the new checkpoint and let go of the source, while the target goes on working."""
-
-        def finish() -> Checkpoint | None:
-            checkpoint = extract.finish()
-            self.close()
-            return checkpoint
-
+        """``finish``, while the target goes on working."""
         if self.source.db.threaded:
             with ThreadPoolExecutor(1) as thread:
-                yield thread.submit(finish).result
+                yield thread.submit(self.finish, extract).result
         else:
-            checkpoint = finish()
+            checkpoint = self.finish(extract)
             yield lambda: checkpoint

@@ -2,8 +2,10 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,11 +13,12 @@ import pytest
 from airflow.sdk import ObjectStoragePath
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_cdc_provider.errors import StagingError
+from airflow_cdc_provider.errors import DatabaseError, StagingError
 from airflow_cdc_provider.flow import staging, staging_files
+from airflow_cdc_provider.flow.load import Load
 from airflow_cdc_provider.hooks import CdcHook
 from airflow_cdc_provider.state.store import Store
-from tests.running import at, changes, cleared, context
+from tests.running import at, changes, cleared, context, lowered
 
 #: What happens to the files is the same for every database.
 ONE_ROUTE = pytest.mark.needs(source="sqlite", target="postgres")
@@ -56,6 +59,36 @@ def die(staged, monkeypatch):
             staged(task_context, **arguments)
 
     return run
+
+
+@pytest.fixture
+def many(t, staged, monkeypatch):
+    """Like ``staged``, with a file for each of twelve rows."""
+    t.insert("t", *((id_, str(id_), at("08:00")) for id_ in range(3, 13)))
+    monkeypatch.setattr(staging_files, "FILE_BYTES", 1)
+    return partial(staged, batch_size=1)
+
+
+def before_row(id_, action):
+    """A transform that does something while the source is read."""
+
+    def transform(batch):
+        if id_ in lowered(batch)["id"].to_pylist():
+            action()
+        return batch
+
+    return transform
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_copying(target):
+    return target.query("SELECT 1 FROM pg_stat_progress_copy WHERE datname = current_database()")
 
 
 def test_staging_can_be_turned_on_and_off_and_leaves_no_files(t, target, load, staged, files):
@@ -102,11 +135,80 @@ def test_files_hold_only_what_the_transform_returns(t, target, staged, files):
     assert target.column("twice") == [2, 4]
 
 
+def test_large_load_is_cut_into_files(t, target, many, files):
+    assert many(keep_staged_files=True)["read"] == 12
+    assert (len(files("*.parquet")), target.rows()) == (12, t.rows())
+    t.execute(f"UPDATE t SET v = 'new', ts = '{at('11:00')}'")
+    assert changes(many()) == (0, 12, 0)
+    assert target.rows() == t.rows()
+
+
 @ONE_ROUTE
-def test_large_load_is_cut_into_files(t, target, staged, files, monkeypatch):
-    monkeypatch.setattr(staging_files, "FILE_BYTES", 1)
-    staged(batch_size=1, keep_staged_files=True)
-    assert (len(files("*.parquet")), target.rows()) == (2, t.rows())
+@pytest.mark.parametrize("first", [True, False])
+def test_read_that_fails_while_files_are_loaded_changes_nothing(t, target, many, files, first):
+    def fail():
+        wait_until(lambda: is_copying(target))
+        raise CrashError
+
+    if not first:
+        target.execute("CREATE TABLE t (id int PRIMARY KEY, v varchar(20), ts timestamp)")
+    with pytest.raises(CrashError):
+        many(transform=before_row(12, fail), write_mode="append")
+    assert not (target.has_table("t") if first else target.rows())
+    assert (CdcHook("target").states(), files()) == ([], [])
+
+
+@ONE_ROUTE
+def test_source_is_read_only_once_though_the_target_fails_meanwhile(t, target, many, files):
+    def cut():
+        if not files("manifest.json"):
+            wait_until(lambda: is_copying(target))
+            target.query(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_progress_copy WHERE datname = current_database()"
+            )
+
+    transform = before_row(7, cut)
+    with pytest.raises(DatabaseError):
+        many(context("run"), transform=transform)
+    rows = t.rows()
+    t.execute("DELETE FROM t")
+    many(context("run", try_number=2), transform=transform)
+    assert (target.rows(), files()) == (rows, [])
+
+
+@ONE_ROUTE
+def test_source_does_not_wait_for_a_locked_target(t, target, many, files):
+    many(target_table="other")
+    with ThreadPoolExecutor(1) as thread, target.transaction() as cursor:
+        cursor.execute("LOCK TABLE airflow_cdc_state IN EXCLUSIVE MODE")
+        loading = thread.submit(many)
+        wait_until(lambda: files("manifest.json"))
+        assert not loading.done()
+    assert (loading.result()["inserted"], target.rows()) == (12, t.rows())
+
+
+@ONE_ROUTE
+def test_value_that_does_not_fit_ends_the_read(t, target, many, files):
+    t.insert("t", *((id_, "1", at("08:00")) for id_ in range(13, 5000)))
+    target.execute("CREATE TABLE t (id int PRIMARY KEY, v int, ts timestamp)")
+    with pytest.raises(AirflowFailException, match="Column 'v'"):
+        many(transform=before_row(4999, crash))
+    assert (target.rows(), files()) == ([], [])
+
+
+@pytest.mark.needs(source="postgres", target="postgres")
+def test_numbers_and_times_at_the_ends_of_their_ranges(source, target, staged):
+    source.execute(
+        'CREATE TABLE t (id bigint PRIMARY KEY, "a.b" numeric(18,18), n numeric(19), d date, c time, ts timestamp)'
+    )
+    source.insert(
+        "t",
+        (-(2**63), "0." + "9" * 18, "9" * 19, "0001-01-01", "00:00", "0001-01-01"),
+        (2**63 - 1, "-0." + "9" * 18, "-" + "9" * 19, "9999-12-31", "23:59:59.999999", "9999-12-31 23:59:59.999999"),
+        (0, None, None, None, None, None),
+    )
+    staged()
+    assert target.rows() == source.rows()
 
 
 @ONE_ROUTE
@@ -207,17 +309,17 @@ def test_files_go_when_no_retry_will_come(t, target, staged, files):
 
 
 @ONE_ROUTE
-@pytest.mark.parametrize("when", ["write_files", "write_manifest", "columns_from"])
+@pytest.mark.parametrize("when", ["write_files", "write_manifest", "_move"])
 def test_loser_of_a_race_finds_the_work_done(t, target, staged, files, monkeypatch, when):
-    module = staging if when == "columns_from" else staging_files
-    real = getattr(module, when)
+    owner = Load if when == "_move" else staging_files
+    real = getattr(owner, when)
 
     def overtaken(*given, **arguments):
-        monkeypatch.setattr(module, when, real)
+        monkeypatch.setattr(owner, when, real)
         assert staged(write_mode="append")["inserted"] == 2
         return real(*given, **arguments)
 
-    monkeypatch.setattr(module, when, overtaken)
+    monkeypatch.setattr(owner, when, overtaken)
     assert staged(write_mode="append")["inserted"] == 0
     assert (target.rows(), files()) == (t.rows(), [])
 

@@ -11,11 +11,13 @@ import traceback
 from collections import Counter
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import psycopg
 
 from airflow_cdc_provider import operators
 from airflow_cdc_provider.errors import CdcError
+from airflow_cdc_provider.flow import staging_files
 from airflow_cdc_provider.hooks import CdcHook
 from tests.running import Pipeline, context, execute
 from tests.soak import workload
@@ -59,6 +61,8 @@ class Round:
     def run(self, faults):
         """Return the faults that struck a running load, and the number of writes."""
         with contextlib.ExitStack() as stack:
+            # So that files are loaded while others are written.
+            stack.enter_context(mock.patch.object(staging_files, "FIRST_FILE_BYTES", 1))
             self.source = self.servers["sqlite" if self.kind == "triggers" else "postgres"].database("source", stack)
             self.target = self.servers["postgres"].database("target", stack)
             for db in (self.source, self.target):
@@ -98,7 +102,7 @@ class Round:
     def load(self, task_context, *, staging):
         options = {"write_mode": self.write_mode, "target_table": "t"}
         if staging:
-            options["staging"] = (self.directory / "staging").as_uri()
+            options |= {"staging": (self.directory / "staging").as_uri(), "batch_size": 5}
         if self.kind == "change_table":
             layout = {"sequence_column": "seq", "operation_column": "op"}
             self.pipeline.run(task_context, get=layout, key="id", **options)
