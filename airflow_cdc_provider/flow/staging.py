@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 ABANDONED_SECONDS = 24 * 3600
 #: And after this long, those of another state.
 ORPHANED_SECONDS = 7 * 24 * 3600
+_BUCKETS = ("s3", "s3a", "s3n", "gs", "gcs", "abfs", "abfss", "adl", "az")
 _NOTE = re.compile(
     r"(?P<directory>\w+-[0-9a-f]{16})\.(?P<name>v(?P<version>\d+)-(?P<started>\d+)-(?P<task>[0-9a-f]{16})-[0-9a-f]{8})"
 )
@@ -146,9 +147,9 @@ class Staging:
                 whole.put(file)
 
         with self._guarded(), ThreadPoolExecutor(1) as thread, whole:
-            (self.root / "pending").mkdir(parents=True, exist_ok=True)
+            self._make(self.root / "pending")
             self._note(self.directory.name, self.name).write_text("keep" * self.keep)
-            folder.mkdir(parents=True, exist_ok=True)
+            self._make(folder)
             write_behind(batches(), write)
             flags = {name: value for name, value in vars(extract).items() if name not in ("stream", "finish")}
             facts = {"read": transfer.progress.rows, "extract": flags, "checkpoint": transfer.finish(extract)}
@@ -168,6 +169,11 @@ class Staging:
                 raise ConflictError(message) from error
 
         return Stream(columns, batches())
+
+    def _make(self, directory: Any) -> None:
+        """A bucket has no directories. Asked for one, its client would create the bucket if that is misspelt."""
+        if directory.protocol not in _BUCKETS:
+            directory.mkdir(parents=True, exist_ok=True)
 
     def _pending(self) -> list[re.Match[str]]:
         notes = self.root / "pending"
@@ -198,6 +204,6 @@ class Staging:
             if store.read(state.name).version != state.version:
                 raise ConflictError("Another run committed first, and removed these staged files.") from None
             raise StagingError(
-                f"The staging location cannot be used: {error}. Give staging a directory or bucket in which "
-                "the worker may list, read, write and delete."
+                f"The staging location cannot be used: {error}. Give staging a directory or an existing bucket "
+                "in which the worker may list, read, write and delete."
             ) from error

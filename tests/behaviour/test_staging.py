@@ -338,6 +338,30 @@ def test_store_without_directories(t, target, staged, tmp_path):
 
 
 @ONE_ROUTE
+def test_misspelt_bucket_is_not_created(t, target, staged):
+    from airflow.sdk.io import attach
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Buckets(MemoryFileSystem):
+        """Like s3fs, it makes a bucket when it is asked for a directory."""
+
+        def mkdir(self, path, **_):
+            buckets.add(path.partition("/")[0])
+
+        def _open(self, path, *given, **options):
+            if path.lstrip("/").partition("/")[0] not in buckets:
+                raise FileNotFoundError("The specified bucket does not exist")
+            return super()._open(path, *given, **options)
+
+    buckets = {"lake"}
+    attach("s3", conn_id="buckets", fs=Buckets(skip_instance_cache=True))
+    with pytest.raises(StagingError, match="bucket does not exist"):
+        staged(staging="s3://buckets@laek/cdc")
+    staged(staging="s3://buckets@lake/cdc")
+    assert (buckets, target.rows()) == ({"lake"}, t.rows())
+
+
+@ONE_ROUTE
 def test_location_that_cannot_be_used(t, target, staged, tmp_path):
     for uri, message in (("nowhere://bucket/x", "provider"), ("some/dir", "absolute"), (7, "absolute")):
         with pytest.raises(AirflowFailException, match=message):
