@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_cdc_provider.databases.base import Database, Select
 from airflow_cdc_provider.databases.names import parse_name
-from airflow_cdc_provider.databases.rows import chunks, to_batch
+from airflow_cdc_provider.databases.rows import chunks
 from airflow_cdc_provider.databases.sql import bind
 from airflow_cdc_provider.databases.types import FLOAT_DIGITS, INSTANTS, Column, Fold, Kind, Table, Type, names_of
 
@@ -217,9 +217,9 @@ class Sqlite(Database):
             self.execute(f'CREATE INDEX IF NOT EXISTS {stage[:-1]}_key" ON {stage} ({self.name_list(key)})')
 
     def read(self, select: Select) -> Iterator[pa.RecordBatch]:
-        with self.cursor(self.select_sql(select)) as cursor:
-            for rows in chunks(cursor):
-                yield to_batch(rows, select.columns)
+        from airflow_cdc_provider.databases import sqlite_read
+
+        return sqlite_read.read(self, select)
 
     def write(self, relation: str, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> None:
         import pyarrow as pa
