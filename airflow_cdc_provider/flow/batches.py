@@ -23,23 +23,24 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
-    """Items for another thread. They end with the scope, and with an error if that does."""
+    """Items for another thread. They end with the scope. If that fails, so does the reader, at its next item."""
 
     def __init__(self) -> None:
-        self._items: queue.SimpleQueue[T | Exception | None] = queue.SimpleQueue()
-        self.put = self._items.put
+        self._items: queue.SimpleQueue[T | None] = queue.SimpleQueue()
+        self.put, self._failed = self._items.put, False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.put(CancelledError("The read failed.") if kind else None)
+        self._failed = kind is not None
+        self.put(None)
 
     def __iter__(self) -> Iterator[T]:
-        while (item := self._items.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
+        while (item := self._items.get()) is not None and not self._failed:
             yield item
+        if self._failed:
+            raise CancelledError("The read failed.")
 
 
 def write_behind(batches: Iterable[pa.RecordBatch], write: Callable[[Iterator[pa.RecordBatch]], None]) -> None:
@@ -51,15 +52,16 @@ def write_behind(batches: Iterable[pa.RecordBatch], write: Callable[[Iterator[pa
             room.release()
             yield batch
 
-    with ThreadPoolExecutor(1) as thread, channel:
-        writer = thread.submit(write, taken())
-        writer.add_done_callback(lambda _: room.release())
-        for batch in batches:
-            room.acquire()
-            if writer.done():
-                break
-            channel.put(batch)
-    writer.result()
+    with ThreadPoolExecutor(1) as thread:
+        with channel:
+            writer = thread.submit(write, taken())
+            writer.add_done_callback(lambda _: room.release())
+            for batch in batches:
+                room.acquire()
+                if writer.done():
+                    break
+                channel.put(batch)
+        writer.result()
 
 
 def sliced(batches: Iterable[pa.RecordBatch], most_rows: int | None) -> Generator[pa.RecordBatch]:

@@ -13,7 +13,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -146,15 +146,29 @@ class Staging:
                 files.append(file)
                 whole.put(file)
 
-        with self._guarded(), ThreadPoolExecutor(1) as thread, whole:
-            self._make(self.root / "pending")
-            self._note(self.directory.name, self.name).write_text("keep" * self.keep)
-            self._make(folder)
-            write_behind(batches(), write)
-            flags = {name: value for name, value in vars(extract).items() if name not in ("stream", "finish")}
-            facts = {"read": transfer.progress.rows, "extract": flags, "checkpoint": transfer.finish(extract)}
-            self.manifest = write_manifest(folder, stream.columns, files=files, request=self.request, **facts)
+        with self._guarded(), self._loader() as thread:
+            with transfer, whole:
+                self._make(self.root / "pending")
+                self._note(self.directory.name, self.name).write_text("keep" * self.keep)
+                self._make(folder)
+                write_behind(batches(), write)
+                flags = {name: value for name, value in vars(extract).items() if name not in ("stream", "finish")}
+                facts = {"read": transfer.progress.rows, "extract": flags, "checkpoint": transfer.finish(extract)}
+                self.manifest = write_manifest(folder, stream.columns, files=files, request=self.request, **facts)
+            if loading:
+                wait([loading])
         return loading.result() if loading else load()
+
+    @contextlib.contextmanager
+    def _loader(self) -> Iterator[ThreadPoolExecutor]:
+        """A timeout or Ctrl-C reaches only the main thread, and must stop this one too."""
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                yield thread
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    self.target.db.cancel()
+                raise
 
     def _stream(self, columns: tuple[Column, ...], files: Iterable[dict[str, Any]]) -> Stream:
         from airflow_cdc_provider.flow.staging_files import DamagedError, read_files

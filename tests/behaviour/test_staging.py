@@ -1,6 +1,8 @@
 """Loads that go through Parquet files."""
 
 import json
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -185,6 +187,24 @@ def test_source_does_not_wait_for_a_locked_target(t, target, many, files):
         wait_until(lambda: files("manifest.json"))
         assert not loading.done()
     assert (loading.result()["inserted"], target.rows()) == (12, t.rows())
+
+
+@ONE_ROUTE
+def test_interrupt_stops_the_loading_of_files(t, target, many, files, request):
+    def interrupt():
+        wait_until(lambda: files("manifest.json"))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    usual = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, usual))
+    many(target_table="other")
+    with ThreadPoolExecutor(1) as thread, target.transaction() as cursor:
+        cursor.execute("LOCK TABLE airflow_cdc_state IN EXCLUSIVE MODE")
+        thread.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            many()
+        assert not target.query("SELECT 1 FROM pg_locks WHERE NOT granted")
+    assert not target.has_table("t")
 
 
 @ONE_ROUTE
