@@ -6,6 +6,7 @@ a range of its rowid at a time, with each column's values joined into one text t
 
 from __future__ import annotations
 
+import math
 import re
 import sqlite3
 from collections.abc import Generator, Iterator, Sequence
@@ -29,9 +30,7 @@ _LEAST_ROWID = -(2**63)
 
 
 def read(db: Sqlite, select: Select) -> Iterator[pa.RecordBatch]:
-    # SQLite does not print a float exactly, and a blob is no text.
-    joinable = not any(column.type.kind in (Kind.FLOAT, Kind.BINARY) for column in select.columns)
-    if joinable and (rowid := _rowid(db, select)):
+    if _is_joinable(db, select) and (rowid := _rowid(db, select)):
         rest = yield from _ranges(db, select, rowid)
         if rest is None:
             return
@@ -41,11 +40,25 @@ def read(db: Sqlite, select: Select) -> Iterator[pa.RecordBatch]:
             yield to_batch(rows, select.columns)
 
 
+def _is_joinable(db: Sqlite, select: Select) -> bool:
+    return (
+        # Only in a transaction do all ranges see the same rows.
+        db.connection.in_transaction
+        and not select.order
+        # SQLite does not print a float exactly, and a blob is no text.
+        and not any(column.type.kind in (Kind.FLOAT, Kind.BINARY) for column in select.columns)
+        # Older versions may end a joined text at a NUL, and recoding it changes U+FFFF.
+        and sqlite3.sqlite_version_info >= (3, 40)
+        and db.value("PRAGMA encoding") == "UTF-8"
+        # Under a limit on lengths, a function in a filter or a generated column may give NULL.
+        and not any("Func" in step[1] for step in db.query(f"EXPLAIN {db.select_sql(select)}"))
+    )
+
+
 def _rowid(db: Sqlite, select: Select) -> str | None:
     """The column by which the query can be cut, if all it does is to scan one table."""
     column = next((c for c in select.columns if c.type.kind == Kind.INT and not c.nullable), None)
-    # Only in a transaction do all ranges see the same rows. Older versions may end a joined text at a NUL.
-    if not column or select.order or not db.connection.in_transaction or sqlite3.sqlite_version_info < (3, 40):
+    if not column:
         return None
 
     def plan(where: str) -> str:
@@ -59,27 +72,33 @@ def _rowid(db: Sqlite, select: Select) -> str | None:
 def _ranges(db: Sqlite, select: Select, rowid: str) -> Generator[pa.RecordBatch, None, str | None]:
     """Yield ranges until one cannot be joined. Then return the FROM and WHERE of the rows that are left."""
     start, count = _LEAST_ROWID, _FIRST_ROWS
+    # Large rows may follow small ones. With a limit on each text, the statement fails before it has joined them all.
+    limit = max(4 * BATCH_BYTES // len(select.columns), 64 << 10)
     while start is not None:
         rest = f"FROM ({select.sql}) q WHERE {rowid} >= {start:d}"
         end = db.value(f"SELECT {rowid} {rest} ORDER BY 1 LIMIT 1 OFFSET {count:d}")
         try:
-            batch = _joined(db, select.columns, rest if end is None else f"{rest} AND {rowid} < {end:d}")
-        except (DatabaseError, ValueError):
+            batch = _joined(db, select.columns, rest if end is None else f"{rest} AND {rowid} < {end:d}", limit)
+        except ValueError:
             return rest
         yield batch
-        start, count = end, max(1, min(count * 4, count * select.batch_bytes // batch.nbytes))
+        fullness = max(batch.nbytes / select.batch_bytes, *(3 * values.nbytes / limit for values in batch.columns))
+        start, count = end, math.ceil(count / max(fullness, 0.25))
     return None
 
 
-def _joined(db: Sqlite, columns: Sequence[Column], rows: str) -> pa.RecordBatch:
-    """Raises ValueError unless all values are of their column's type and free of the two marks."""
+def _joined(db: Sqlite, columns: Sequence[Column], rows: str, limit: int) -> pa.RecordBatch:
+    """Raises ValueError unless all values are of their column's type, free of the two marks, and within the limit."""
     texts = (f"group_concat({_piece(f'q.{db.quote(c.name)}', c.type)}, '{_BETWEEN}')" for c in columns)
-    # Large rows may follow small ones. With a limit, the statement fails before it has joined them all.
-    limit = db.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 2 * BATCH_BYTES)
+    usual = db.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limit)
     try:
         ((count, *joined),) = db.query(f"SELECT count(*), {', '.join(texts)} {rows}")
+    except DatabaseError as error:
+        if re.search("too big|too many|decode", str(error)):
+            raise ValueError from None
+        raise
     finally:
-        db.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limit)
+        db.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
     arrays = [_split(text, count, column.type) for text, column in zip(joined, columns, strict=True)]
     return pa.record_batch(arrays, names_of(columns))
 

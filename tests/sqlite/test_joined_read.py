@@ -1,5 +1,6 @@
 """A table with an INTEGER PRIMARY KEY is read in joined ranges. That must give what reading its rows gives."""
 
+import contextlib
 import random
 from decimal import Decimal
 
@@ -7,6 +8,8 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_cdc_provider.databases import sqlite_read
+from airflow_cdc_provider.databases.base import BATCH_BYTES
+from airflow_cdc_provider.errors import DatabaseError
 
 pytestmark = pytest.mark.needs(source="sqlite", target="postgres")
 
@@ -80,6 +83,54 @@ def test_whole_decimals_keep_their_spelling(t, target, load):
     target.execute("CREATE TABLE t (id int PRIMARY KEY, n text, ts timestamp)")
     load(columns=["id", "n", "ts"])
     assert set(target.column("n")) == {"10000000000"}
+
+
+def test_generated_text_is_not_lost_to_the_limit_on_lengths(source, target, load):
+    source.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, v TEXT AS (printf('%.*c', 9000000, 'x')), ts TIMESTAMP)")
+    source.insert("t", (1, STAMP))
+    load()
+    assert target.column("length(v)") == [9_000_000]
+
+
+def test_text_that_is_not_utf8_names_its_column(t, load):
+    t.execute("INSERT INTO t (id, v) WITH n(i) AS (SELECT 20 UNION SELECT i + 1 FROM n LIMIT 300) SELECT i, 'a' FROM n")
+    t.execute("UPDATE t SET v = CAST(x'61ff' AS TEXT) WHERE id = 300")
+    with pytest.raises(DatabaseError, match=r"decode to UTF-8 column 'v'$"):
+        load()
+
+
+def test_utf16_file_keeps_every_character(source, target, load):
+    with contextlib.closing(source.connect()) as connection:
+        connection.executescript(
+            f"PRAGMA encoding = 'UTF-16le'; CREATE TABLE t ({COLUMNS}); "
+            "INSERT INTO t (id, v) VALUES (1, CAST(x'6100ffff' AS TEXT))"
+        )
+    load()
+    assert target.column("v") == ["a\uffff"]
+
+
+def test_wide_rows_come_in_small_batches(source, target, load, monkeypatch):
+    monkeypatch.setattr(sqlite_read, "_FIRST_ROWS", 1000)
+    source.execute(f"CREATE TABLE t ({COLUMNS}, {', '.join(f'c{at} TEXT' for at in range(30))})")
+    source.insert("t", *((id_, 1, "a", 1, 1, STAMP, *["x" * 4000] * 30) for id_ in range(300)))
+    sizes = []
+    assert load(transform=lambda batch: sizes.append(batch.nbytes) or batch)["read"] == 300
+    assert max(sizes) < 3 * BATCH_BYTES
+
+
+def test_interrupt_is_not_taken_for_a_value_that_cannot_be_joined(t, target, load, monkeypatch):
+    joined = sqlite_read._joined
+
+    def interrupted(db, *given):
+        """As when a signal's handler raises inside SQLite."""
+        once = iter([True])
+        db.connection.set_progress_handler(lambda: next(once, False), 1)
+        return joined(db, *given)
+
+    monkeypatch.setattr(sqlite_read, "_joined", interrupted)
+    with pytest.raises(DatabaseError, match="interrupted"):
+        load()
+    assert not target.has_table("t")
 
 
 def test_rows_that_are_written_between_two_ranges_wait_for_the_next_run(t, target, load):
