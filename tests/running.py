@@ -1,5 +1,6 @@
 """Running operators as Airflow does, without a scheduler."""
 
+import time
 import uuid
 from types import SimpleNamespace
 
@@ -33,6 +34,13 @@ def lowered(batch):
 
 def changes(result):
     return result["inserted"], result["updated"], result["deleted"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 class Pipeline:

@@ -20,7 +20,7 @@ from airflow_cdc_provider.flow import staging, staging_files
 from airflow_cdc_provider.flow.load import Load
 from airflow_cdc_provider.hooks import CdcHook
 from airflow_cdc_provider.state.store import Store
-from tests.running import at, changes, cleared, context, lowered
+from tests.running import at, changes, cleared, context, lowered, until
 
 #: What happens to the files is the same for every database.
 ONE_ROUTE = pytest.mark.needs(source="sqlite", target="postgres")
@@ -80,13 +80,6 @@ def before_row(id_, action):
         return batch
 
     return transform
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_copying(target):
@@ -149,7 +142,7 @@ def test_large_load_is_cut_into_files(t, target, many, files):
 @pytest.mark.parametrize("first", [True, False])
 def test_read_that_fails_while_files_are_loaded_changes_nothing(t, target, many, files, first):
     def fail():
-        wait_until(lambda: is_copying(target))
+        until(lambda: is_copying(target))
         raise CrashError
 
     if not first:
@@ -164,7 +157,7 @@ def test_read_that_fails_while_files_are_loaded_changes_nothing(t, target, many,
 def test_source_is_read_only_once_though_the_target_fails_meanwhile(t, target, many, files):
     def cut():
         if not files("manifest.json"):
-            wait_until(lambda: is_copying(target))
+            until(lambda: is_copying(target))
             target.query(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_progress_copy WHERE datname = current_database()"
             )
@@ -184,7 +177,7 @@ def test_source_does_not_wait_for_a_locked_target(t, target, many, files):
     with ThreadPoolExecutor(1) as thread, target.transaction() as cursor:
         cursor.execute("LOCK TABLE airflow_cdc_state IN EXCLUSIVE MODE")
         loading = thread.submit(many)
-        wait_until(lambda: files("manifest.json"))
+        until(lambda: files("manifest.json"))
         assert not loading.done()
     assert (loading.result()["inserted"], target.rows()) == (12, t.rows())
 
@@ -192,7 +185,7 @@ def test_source_does_not_wait_for_a_locked_target(t, target, many, files):
 @ONE_ROUTE
 def test_interrupt_stops_the_loading_of_files(t, target, many, files, request):
     def interrupt():
-        wait_until(lambda: files("manifest.json"))
+        until(lambda: files("manifest.json"))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     usual = signal.signal(signal.SIGUSR1, signal.default_int_handler)

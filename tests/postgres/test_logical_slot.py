@@ -14,7 +14,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow_cdc_provider import operators
 from airflow_cdc_provider.hooks import CdcHook
 from airflow_cdc_provider.sources.postgres_logical import Logical
-from tests.running import Pipeline, changes, cleared, context, execute
+from tests.running import Pipeline, changes, cleared, context, execute, until
 from tests.servers.cluster import Cluster
 from tests.servers.postgres import PostgresDb
 
@@ -28,13 +28,6 @@ def slots(source, what="slot_name"):
 
 def is_at(source, position):
     return slots(source, f"confirmed_flush_lsn = '{position}'") == [True]
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def add_table(cdc, source, name):
