@@ -136,6 +136,8 @@ def _split(text: str | None, count: int, type_: Type) -> pa.Array:
     if (scale := _scale(type_)) is None:
         return values
     whole = values.cast(pa.int64())
+    if not scale:
+        return whole
     # As SQLite keeps them: integers, unless there is a fraction.
     integers = pc.divide(whole, 10**scale)
     return integers if pc.multiply(integers, 10**scale).equals(whole) else pc.divide(whole, 10.0**scale)
